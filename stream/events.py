@@ -27,6 +27,8 @@ class Reject(msgspec.Struct):
     raw: bytes | None = None
     score: Score | None = None
 
+    _checked_size = 0  # as on a row that the window has yet to look at
+
 
 Record: TypeAlias = Experience | Score | Reject
 

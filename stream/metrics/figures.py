@@ -2,7 +2,7 @@
 
 import math
 import reprlib
-from array import array
+import struct
 from collections.abc import Sequence
 from functools import lru_cache
 from operator import itemgetter
@@ -15,7 +15,7 @@ from stream.metrics.keys import AggType, as_number, parse_metric_key
 from stream.record.arrays import Array
 
 _PLAIN_NUMBERS = frozenset({float, int, bool})
-_MAX_UNSETTLED = 8192
+_MAX_UNSETTLED_BYTES = 64 * 1024
 _MAX_PARTS = 64
 _OTHER = "(other)"
 _WORTH_NUMPY = 128  # with fewer values, a numpy call costs more than it saves
@@ -65,7 +65,7 @@ class Figures(msgspec.Struct, omit_defaults=True):
     counts: dict[str, int] = {}
     # A path with a suffix, such as "seen/tokens:sum". One with none is a mean under its bare name.
     stats: dict[str, Stat] = {}
-    unsettled: dict[str, Any] = {}  # an array of floats under each path
+    unsettled: dict[str, Any] = {}  # the bytes of some floats, under each path
     parts: dict[str, "Figures"] = {}  # for some of the groups, under a name such as "env=math"
 
     def count(self, name: str, amount: int = 1) -> None:
@@ -94,9 +94,9 @@ class Figures(msgspec.Struct, omit_defaults=True):
         numbers = _as_floats(values)
         for path in paths:
             if (column := self.unsettled.get(path)) is None:
-                column = self.unsettled[path] = array("d")
+                column = self.unsettled[path] = bytearray()
             column += numbers
-            if len(column) >= _MAX_UNSETTLED:
+            if len(column) >= _MAX_UNSETTLED_BYTES:
                 self._settle(path)
 
     def merge(self, other: "Figures", later: bool = False) -> None:
@@ -142,7 +142,7 @@ class Figures(msgspec.Struct, omit_defaults=True):
             self._count_non_finite(path, len(numbers) - len(finite))
 
     def _settle(self, path: str) -> None:
-        column = self.unsettled.pop(path)
+        column = np.frombuffer(self.unsettled.pop(path))
         if stat := _reduce(column):
             self._add(path, stat)
         self._count_non_finite(path, len(column) - (stat.count if stat else 0))
@@ -179,23 +179,22 @@ def samples_of(
     return [(path, (arrival, value) if path.endswith(":last") else value) for path, value in paths]
 
 
-def _as_floats(values: Sequence[Any]) -> "array[float]":
+def _as_floats(values: Sequence[Any]) -> bytes:
     try:
         if _PLAIN_NUMBERS.issuperset(map(type, values)):
-            return array("d", values)
-    except OverflowError:  # an int beyond the range of floats
+            return struct.pack(f"{len(values)}d", *values)
+    except struct.error:  # an int beyond the range of floats
         pass
-    return array("d", [number for number in map(as_number, values) if number is not None])
+    return _as_floats([number for number in map(as_number, values) if number is not None])
 
 
-def _reduce(column: "array[float]") -> Stat | None:
+def _reduce(column: Array) -> Stat | None:
     """The statistics of a column's finite numbers."""
     if len(column) < _WORTH_NUMPY:
-        terms = extremes = list(filter(math.isfinite, column))
+        terms = extremes = list(filter(math.isfinite, column.tolist()))
         count = len(terms)
     else:
-        values = np.frombuffer(column)
-        values = values[np.isfinite(values)]
+        values = column[np.isfinite(column)]
         count = len(values)
         extremes = [float(values.min()), float(values.max())] if count else []
         terms = _fewer_terms(values)

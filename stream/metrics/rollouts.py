@@ -62,8 +62,14 @@ def valid_rewards(episodes: Iterable[Episode | Experience]) -> list[float]:
     ]
 
 
-def measure(figures: Figures, groups: list[Episodes], rows: int, *scopes: str) -> None:
-    """Add any number of groups, column by column, to the `seen` or `kept` figures or both."""
+def measure(
+    figures: Figures,
+    groups: Sequence[Episodes],
+    valid: Iterable[list[float]],
+    rows: int,
+    *scopes: str,
+) -> None:
+    """Add groups, with the `valid` rewards of each, to the `seen` or `kept` figures or both."""
     if not groups:
         return
     every = list(chain.from_iterable(groups))
@@ -72,7 +78,7 @@ def measure(figures: Figures, groups: list[Episodes], rows: int, *scopes: str) -
             figures.count(name, amount)
     rewards = [e.reward for e in every if e.reward is not None]
     figures.observe(rewards, *_paths(scopes, "reward:mean", True))
-    flat = [len(set(valid)) == 1 for valid in map(valid_rewards, groups) if len(valid) > 1]
+    flat = [each.count(each[0]) == len(each) for each in valid if len(each) > 1]
     figures.observe(flat, *_paths(scopes, "flat_rate", True))
     truncated = [1.0 if e.truncate_status in TRUNCATED else 0.0 for e in every]
     figures.observe(truncated, *_paths(scopes, "truncation_rate", True))

@@ -81,25 +81,26 @@ class DAPODynamicSamplingFilter(BuiltinOperator):
 
     def _judge(self, table: Table) -> None:
         threshold, scores = self.correct_threshold, list(map(self._scores, table.groups))
-        all_correct = [len(each) > 1 and min(each) > threshold for each in scores]
-        all_wrong = [len(each) > 1 and max(each) <= threshold for each in scores]
+        all_correct = [len(each) > 1 and each[0] > threshold for each in scores]
+        all_wrong = [len(each) > 1 and each[-1] <= threshold for each in scores]
         if self._warned and not self._advised:
             for rows, each, *one_sided in zip(
                 table.groups, scores, all_correct, all_wrong, strict=True
             ):
-                if any(one_sided) and min(each) < max(each) and self._advise(rows, min(each)):
+                if any(one_sided) and each[0] < each[-1] and self._advise(rows, each[0]):
                     break
         table.drop_groups(all_correct, "filtered_count", "dropped_all_correct")
         table.drop_groups(all_wrong, "filtered_count", "dropped_all_wrong")
         table.drop_groups([len(each) < 2 for each in scores], "filtered_count")
 
     def _scores(self, rows: list[Experience]) -> list[float]:
+        """In rising order."""
         key, finals = self.metric_key, [row for row in rows if row.done]
         scores = [
             self._stand_in(row) if (score := row.metrics.get(key)) is None else float(score)
             for row in (finals if len(finals) > 1 else ())
         ]
-        return list(filter(math.isfinite, scores))
+        return sorted(filter(math.isfinite, scores))
 
     def _advise(self, rows: list[Experience], lowest: float) -> bool:
         """Warn of a group whose rewards differ, but are all on one side of the threshold."""

@@ -6,8 +6,7 @@ from typing import Any, TypeVar
 
 from stream.events import Reject
 from stream.metrics.figures import path_of
-from stream.metrics.rollouts import valid_rewards
-from stream.operators.rewards import Spread, spread_of
+from stream.operators.rewards import Spread
 from stream.operators.work import Work
 from stream.record.experience import Experience
 
@@ -27,21 +26,10 @@ class Table:
         self.errors: list[tuple[Work, Exception]] = []
 
     def rewards(self) -> list[list[float]]:
-        """The valid rewards of finished episodes."""
-        column = []
-        for work in self.works:
-            if work.rewards is None:
-                work.rewards = valid_rewards(work.group.rows)
-            column.append(work.rewards)
-        return column
+        return [work.rewards() for work in self.works]
 
     def spreads(self) -> list[Spread]:
-        column = []
-        for work, rewards in zip(self.works, self.rewards(), strict=True):
-            if work.spread is None:
-                work.spread = spread_of(rewards)
-            column.append(work.spread)
-        return column
+        return [work.spread() for work in self.works]
 
     def read_or_reject(self, read: Callable[[list[Experience]], T]) -> list[T]:
         """`read` of each group. Those for which it raises ValueError move to `errors`.

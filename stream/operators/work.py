@@ -5,8 +5,8 @@ from typing import Any, TypeAlias
 import msgspec
 
 from stream.events import Group, Reject, StepEnd
-from stream.metrics.rollouts import Episodes
-from stream.operators.rewards import Spread
+from stream.metrics.rollouts import Episodes, valid_rewards
+from stream.operators.rewards import Spread, spread_of
 from stream.record.eid import Label
 from stream.record.experience import Experience
 from stream.window.snapshot import WaitingGroup
@@ -27,8 +27,8 @@ class Work(msgspec.Struct):
     counts: dict[str, int] = {}
     samples: list[tuple[str, Any]] = []  # each a path and a value, for `Figures.observe`
     # Its entries in the table's columns, which one operator leaves for the next.
-    rewards: list[float] | None = None
-    spread: Spread | None = None
+    _rewards: list[float] | None = None
+    _spread: Spread | None = None
     saved: WaitingGroup | None = None  # for a checkpoint, if one may overtake it
     lacks_rewards: bool = False  # if so, `seen` takes the first rewards that an operator gives
     part: str | None = None  # under `metrics_by`, such as "env=math"
@@ -42,8 +42,19 @@ class Work(msgspec.Struct):
     def every_row(self) -> list[Experience]:
         return self.group.rows + [reject.row for reject in self.group.dropped if reject.row]
 
+    def rewards(self) -> list[float]:
+        """The valid rewards of its finished episodes."""
+        if self._rewards is None:
+            self._rewards = valid_rewards(self.group.rows)
+        return self._rewards
+
+    def spread(self) -> Spread:
+        if self._spread is None:
+            self._spread = spread_of(self.rewards())
+        return self._spread
+
     def set_rows(self, rows: list[Experience]) -> None:
-        self.group.rows, self.rewards, self.spread = rows, None, None
+        self.group.rows, self._rewards, self._spread = rows, None, None
 
     def drop_rows(self, reason: str, detail: str = "") -> None:
         self.group.dropped += [Reject(reason, row, detail) for row in self.group.rows]

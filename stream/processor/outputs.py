@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 from stream.events import Group, Reject, StepEnd, StepMetrics
 from stream.ledger import MALFORMED, SCORES, UNPLANNED, UNWRITABLE, Ledger, count_drop, dropped_kind
 from stream.metrics.figures import Figures
-from stream.metrics.rollouts import Episodes, episodes_of, measure
+from stream.metrics.rollouts import episodes_of, measure, valid_rewards
 from stream.operators.work import Item, Work
 from stream.protocols import Sink
 from stream.record.eid import Label, canonical
@@ -130,21 +130,16 @@ def add_figures(figures: Figures, items: list[Item]) -> None:
 
 
 def _measure_groups(figures: Figures, works: list[Work]) -> None:
-    whole: list[Episodes] = []  # kept just as they were seen, and so measured once for both
-    seen: list[Episodes] = []
-    kept: list[list[Experience]] = []
-    seen_rows = 0
-    for work in works:
-        rows = work.group.rows
-        if work.seen is rows:
-            whole.append(rows)
-        else:
-            seen += [work.seen] if work.seen else []
-            kept += [rows] if rows else []
-            seen_rows += work.seen_rows
-    measure(figures, whole, sum(map(len, whole)), "seen", "kept")
-    measure(figures, seen, seen_rows, "seen")
-    measure(figures, list(map(episodes_of, kept)), sum(map(len, kept)), "kept")
+    # Those that are kept just as they were seen are measured once for both.
+    whole = [work for work in works if work.seen is work.group.rows]
+    rows = [work.group.rows for work in whole]
+    measure(figures, rows, map(Work.rewards, whole), sum(map(len, rows)), "seen", "kept")
+    if changed := [work for work in works if work.seen is not work.group.rows]:
+        seen = [work.seen for work in changed if work.seen]
+        measure(figures, seen, map(valid_rewards, seen), sum(w.seen_rows for w in changed), "seen")
+        rows = [work.group.rows for work in changed if work.group.rows]
+        kept = list(map(episodes_of, rows))
+        measure(figures, kept, map(Work.rewards, changed), sum(map(len, rows)), "kept")
 
 
 def _drop_unwritable(work: Work, check: Callable[[Experience], str | None]) -> None:

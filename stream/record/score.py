@@ -23,6 +23,7 @@ class Score:
     """
 
     __slots__ = ("_arrival", "_offset", "eid", "info", "metrics", "reward")
+    _checked_size = 0  # as on a row that the window has yet to look at
 
     def __init__(
         self,

@@ -10,6 +10,7 @@ from stream.record.eid import EID, INT64, canonical
 from stream.record.experience import Experience, Row
 
 MAX_DEPTH = 100
+_SMALL = 2**30 - 1  # CPython compares ints up to this size the fastest
 
 # Roughly what CPython spends on an empty row, dict, list or string, and on each entry of those.
 _ROW_BYTES = 640
@@ -24,24 +25,20 @@ def validate(row: Experience) -> int:
 
     Many rows pass here, so each kind of field has one quick test of whether it needs a look.
     """
-    eid, reward = row.eid, row.reward
-    has_plain_eid = (
+    eid = row.eid
+    if not (
         type(eid) is EID
-        and type(eid.run) is type(eid.step) is int
-        and 0 <= eid.run < INT64
-        and 0 <= eid.step < INT64
-        and (type(eid.batch) is str or (type(eid.batch) is int and 0 <= eid.batch < INT64))
-        and (type(eid.task) is str or (type(eid.task) is int and 0 <= eid.task < INT64))
+        and (type(eid.run) is int and 0 <= eid.run < _SMALL)
+        and (type(eid.step) is int and 0 <= eid.step < _SMALL)
+        and ((type(eid.batch) is int and 0 <= eid.batch < _SMALL) or type(eid.batch) is str)
+        and ((type(eid.task) is int and 0 <= eid.task < INT64) or type(eid.task) is str)
         and type(eid.suffix) is str
-    )
-    has_plain_values = (
-        (type(reward) is float or reward is None)
+        and (type(row.reward) is float or row.reward is None)
         and (row.advantage is None or type(row.advantage) is float)
-        and (type(row.prompt_length) is int and 0 <= row.prompt_length < INT64)
+        and (type(row.prompt_length) is int and 0 <= row.prompt_length < _SMALL)
         and (row.group_size is None or (type(row.group_size) is int and 0 < row.group_size < INT64))
-        and type(row.done) is bool
-    )
-    if not (has_plain_eid and has_plain_values):
+        and (row.done is True or row.done is False)
+    ):
         _convert_scalars(row)
 
     size = contents_size(row)
@@ -56,25 +53,34 @@ def validate(row: Experience) -> int:
     return size + arrays_size(row)
 
 
-def contents_size(row: Any) -> int:
-    """Check and measure all but the scalars and the array fields, of either kind of row."""
+def contents_size(row: Any, is_packed: bool = False) -> int:
+    """Check and measure all but the scalars and the array fields, of either kind of row.
+
+    A packed row's metrics and named arrays have been checked by their types.
+    """
     metrics, info = row.metrics, row.info
     if type(metrics) is type(info) is dict:
         size = _ROW_BYTES + _ENTRY_BYTES * (len(metrics) + len(info))
         if size > _MANY_ENTRIES_BYTES:  # a few names are shared by all rows
             size += _keys_size(metrics) + _keys_size(info)
-        for value in metrics.values():
-            if type(value) not in SCALARS:
-                size += _value_size(value, 1)
+        if not is_packed:
+            for value in metrics.values():
+                if type(value) is not float and type(value) not in SCALARS:
+                    size += _value_size(value, 1)
         for value in info.values():
             if type(value) not in SCALARS:
                 size += _value_size(value, 1)
     else:
         size = _ROW_BYTES + dict_size("metrics", metrics) + dict_size("info", info)
-    if type(row._arrays) is not dict or row._arrays:
+    if not is_packed and (type(row._arrays) is not dict or row._arrays):
         size += _named_arrays_size(row)
-    has_no_text = row.prompt_text is row.response_text is row.truncate_status is None
-    if not (has_no_text and row.messages is row.tools is None):
+    if (
+        row.prompt_text is not None
+        or row.response_text is not None
+        or row.truncate_status is not None
+        or row.messages is not None
+        or row.tools is not None
+    ):
         size += _texts_size(row)
     return size
 

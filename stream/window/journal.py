@@ -66,7 +66,7 @@ class JournaledWindow(Window):
             closed = self._newly_closed
             known = self._steps.known.latest(self._steps.begun - self._saved_steps)
         for group in groups:
-            group.quiet_below = 0
+            group.needs = 0
         self._changed, self._newly_closed, self._saved_steps = set(), [], self._steps.begun
         state = self._state(list(map(_by_offset, groups)), closed, known)
         # `merge` finds each step's groups again.

@@ -34,8 +34,8 @@ class OpenGroup(msgspec.Struct, gc=False):
     rows: dict[int | Member, Experience] = {}
     bytes: int = 0
     finished: int = 0
-    # While `finished` is below this, one more episode changes nothing but the counts.
-    quiet_below: int = 0
+    # The episodes that fill it. 0 keeps its next row off the window's fast path.
+    needs: int = 0
     _runs: dict[int, _Run] | None = None
 
     def add(self, row: Experience, size: int) -> Reject | None:

@@ -78,7 +78,7 @@ class Window:
         self._open: OrderedDict[GroupKey, OpenGroup] = OrderedDict()  # oldest first
         self._open_rows = 0
         self._open_bytes = 0
-        self._bytes_seen = 0
+        self._closed_bytes = 0
         self._last_arrival = 0
         self._closed: Recent[GroupKey] = Recent(settings.remember_groups)
         self._steps = Steps(settings)
@@ -138,6 +138,10 @@ class Window:
         window._load(Snapshot.decode(snapshot), lambda saved: (decode(m) for _, m in saved.rows))
         return window
 
+    @property
+    def _bytes_seen(self) -> int:
+        return self._closed_bytes + self._open_bytes
+
     def _state(
         self, groups: list[SavedGroup], closed: list[GroupKey], steps_known: list[Label]
     ) -> Snapshot:
@@ -166,12 +170,12 @@ class Window:
         state.ledger.scores = state.ledger.scores or self.ledger.scores
         self.ledger = state.ledger
         self._now, self._idle_at, self._clocks = state.now, state.idle_at, state.clocks
-        self._bytes_seen = state.bytes_seen
         self._last_arrival = max(state.last_arrival, state.ledger.received)
         for saved in state.open:
             load_group(group := self._new_group(saved.key, saved.opened), saved, rows_of(saved))
             self._open_rows += len(group.rows)
             self._open_bytes += group.bytes
+        self._closed_bytes = state.bytes_seen - self._open_bytes
         self._closed = Recent(settings.remember_groups, state.closed)
         self._steps = Steps(settings, state.steps_begun, state.steps_live, state.steps_known)
         self._unsized = Unsized(settings.step_lag, state.unsized)
@@ -198,7 +202,7 @@ class Window:
                 time = clocks.read(time, self._now, max_skew, is_step_time)
                 if time > self._now:
                     self._advance(time, events)
-            if not (size := getattr(row, "_checked_size", 0)):
+            if not (size := row._checked_size):
                 if isinstance(row, _NO_ROWS):
                     reject = row if isinstance(row, Reject) else self._score(row, arrival, events)
                     if reject:
@@ -212,21 +216,22 @@ class Window:
             self._idle_at = self._now + step_idle
             eid = row.eid
             group = find((eid.batch, eid.task))  # most labels are their own key
-            # Most rows are a whole episode of a new run, in a group that stays open.
+            # Most rows are a whole episode of a new run, in a group that is open.
             if (
                 group is not None
-                and group.finished < group.quiet_below
+                and group.needs
                 and (row.done and not eid.step and eid.run not in group.rows)
                 and (row.group_size is None or row.group_size == group.size)
-                and self._open_bytes + size <= max_bytes
+                and (open_bytes := self._open_bytes + size) <= max_bytes
             ):
                 row._arrival = arrival
                 group.rows[eid.run] = row
                 group.finished += 1
                 group.bytes += size
                 self._open_rows += 1
-                self._open_bytes += size
-                self._bytes_seen += size
+                self._open_bytes = open_bytes
+                if group.finished >= group.needs:
+                    self._close(group, events, INCOMPLETE, "the group filled")
             elif reject := self._admit(row, size, arrival, events):
                 refuse(reject, arrival)
         self._last_arrival = arrivals[-1] if rows else self._last_arrival
@@ -287,7 +292,6 @@ class Window:
     def _grew(self, group: OpenGroup, size: int, events: list[Event]) -> None:
         settings, key = self._settings, group.key
         self._open_bytes += size
-        self._bytes_seen += size
         self._joined(group)
 
         needed = group.size or settings.group_size
@@ -298,7 +302,7 @@ class Window:
         elif not settings.await_scores:
             # The fast path finds groups by raw task, which must never match a long task's digest.
             is_digest = isinstance(key[1], str) and len(key[1]) > LONG_TASK
-            group.quiet_below = 0 if is_digest else needed - 1
+            group.needs = 0 if is_digest else needed
         while len(self._open) > settings.max_open_groups:
             self._close(self._oldest(), events, EVICTED, "max_open_groups was passed")
         while self._open_bytes > settings.max_open_bytes:
@@ -322,7 +326,7 @@ class Window:
         return range(self._last_arrival + 1, self._last_arrival + 1 + len(chunk.rows))
 
     def _joined(self, group: OpenGroup) -> None:
-        """For a subclass. It is told of the next row of any group whose `quiet_below` is 0."""
+        """For a subclass. It is told of the next row of any group whose `needs` is 0."""
 
     def _left(self, group: OpenGroup) -> None:
         """For a subclass. It is told of each group that closes."""
@@ -361,6 +365,7 @@ class Window:
         del self._open[group.key]
         self._open_rows -= len(group.rows)
         self._open_bytes -= group.bytes
+        self._closed_bytes += group.bytes
         self._closed.add(group.key)
         self._left(group)
         self._unsized.forget(group.key)

@@ -26,6 +26,7 @@ class Encoder(Sink):
 
 def draw_row(draw, task, run):
     length = draw.choice([0, 3, 70, 20_000])
+    odd = draw.choice([0.5, True, None, 2**63, "short", "long " * 20, [1, {"nested": 2}]])
     optional = {
         "tokens": [5] * (length + 2),
         "logprobs": [-0.5] * length,
@@ -41,7 +42,7 @@ def draw_row(draw, task, run):
         eid=EID(0, task, run, suffix=""),
         reward=draw.choice([0.0, 1.0, 0.3, None, math.nan]),
         prompt_length=2,
-        metrics={"accuracy": draw.randrange(2), "lr:last": draw.random()},
+        metrics={"accuracy": draw.randrange(2), "lr:last": draw.random(), "odd": odd},
         **{name: value for name, value in optional.items() if draw.random() < 0.5},
     )
     return to_msgpack(row)
