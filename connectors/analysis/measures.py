@@ -16,9 +16,8 @@ from stream.metrics.keys import as_number
 
 def response_length(row: Experience) -> tuple[Unit, int] | None:
     """In tokens if the row has them or states their number, and otherwise in characters."""
-    has_arrays = not (row._tokens is row._logprobs is row._action_mask is None)
-    if has_arrays and (row.response_length or (row.tokens is not None and row.tokens.size)):
-        return "tokens", row.response_length
+    if (length := row.response_length) or (row.tokens is not None and row.tokens.size):
+        return "tokens", length
     if "response_length" in row.info:
         stated = as_number(row.info["response_length"])
         if stated is not None and 0 <= stated < 2**53:
