@@ -55,7 +55,8 @@ class Census:
             # Most outlines are a whole episode of a new run, in a group that is open.
             if type(row) is Outline and row.done and not (eid := row.eid).step:
                 group = find(key := (eid.batch, eid.task))
-                if group is not None and eid.run not in group.rows:
+                has_room = self._open_rows < _MAX_OPEN_ROWS
+                if has_room and group is not None and eid.run not in group.rows:
                     group.rows[eid.run] = row  # type: ignore[assignment]
                     group.finished += 1
                     move_to_end(key)

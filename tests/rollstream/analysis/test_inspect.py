@@ -127,6 +127,12 @@ def test_groups_that_were_let_go_still_count(rollstream, untidy, tmp_path):
     assert tight | {"command": ""} == roomy | {"command": ""}
 
 
+def test_the_rows_of_one_open_group_are_capped(rollstream, write_rows, monkeypatch):
+    monkeypatch.setattr("rollstream.analysis.census._MAX_OPEN_ROWS", 4)
+    rows = [{"input": "p", "output": "o", "score": n, "step": 1} for n in range(10)]
+    assert inspect(rollstream, write_rows("1.jsonl", rows))["group_sizes"] == {"5": 2}
+
+
 def test_a_likely_wrong_column_gets_its_fix(rollstream, write_rows):
     done = rollstream("inspect", write_rows("odd.jsonl", [{"task": n, "r": 1} for n in range(3)]))
     assert "--map reward=COLUMN" in done.stderr
