@@ -8,10 +8,11 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from connectors.dumps.names import MODEL_ROLES, TEXT_NAMES, everyday, has_reply, is_chat
+from connectors.dumps.names import MODEL_ROLES, TEXT_NAMES, everyday, has_reply, is_chat, role_of
 from connectors.dumps.outline import Unit as Unit
 from stream import Experience
 from stream.metrics.keys import as_number
+from stream.operators.rewards import spread_of
 
 
 def response_length(row: Experience) -> tuple[Unit, int] | None:
@@ -28,7 +29,7 @@ def response_length(row: Experience) -> tuple[Unit, int] | None:
     if response is not None:
         return "characters", len(response)
     if messages:
-        replies = [text for role, text in map(read_message, messages) if role in MODEL_ROLES]
+        replies = [message_text(each) for each in messages if role_of(each) in MODEL_ROLES]
         return "characters", sum(map(len, replies))
     return None
 
@@ -49,17 +50,14 @@ def best_unit(units: Iterable[Unit]) -> Unit | None:
     return min(units, key=lambda unit: unit != "tokens", default=None)
 
 
-def read_message(message: Any) -> tuple[str, str]:
-    """A chat message's role and all that it says, tool calls included."""
-    if not isinstance(message, dict):
-        return "", _as_text(message)
+def message_text(message: dict[Any, Any]) -> str:
+    """All that a chat message says, tool calls included."""
     message = without_arrays(message)
     content = message.get("content", message.get("value"))  # the latter is ShareGPT's
     parts = list(content) if isinstance(content, list) else [content]
     parts = [part.get("text", part) if isinstance(part, dict) else part for part in parts]
     parts = [message.get("reasoning_content"), *parts, message.get("tool_calls")]
-    role = str(message.get("role", message.get("from", ""))).lower()
-    return role, "\n".join(map(_as_text, filter(None, parts)))
+    return "\n".join(map(_as_text, filter(None, parts)))
 
 
 def without_arrays(message: dict[Any, Any]) -> dict[Any, Any]:
@@ -101,12 +99,11 @@ class Spread(msgspec.Struct, gc=False):
 
     @classmethod
     def of(cls, values: list[float]) -> "Spread":
-        low, high = (min(values), max(values)) if values else (math.inf, -math.inf)
-        mean, squares = low if values else 0.0, 0.0
-        if low < high:
-            mean = sum([value / len(values) for value in values])
-            squares = sum([(value - mean) * (value - mean) for value in values])
-        return cls(len(values), values.count(0), low, high, mean, squares)
+        if not values:
+            return cls()
+        spread = spread_of(values)
+        squares = spread.squares * spread.scale * spread.scale
+        return cls(len(values), values.count(0), min(values), max(values), spread.mean, squares)
 
     def merge(self, other: "Spread") -> None:
         if other.count:

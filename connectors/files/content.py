@@ -13,8 +13,8 @@ from connectors.dumps.formats import DUMPS, RECORDING
 from connectors.dumps.reader import Reader
 from connectors.dumps.rows import FileReader
 from connectors.files import parquet
-from connectors.files.delimited import HEAD_BYTES, DelimitedFramer, find_header
-from connectors.files.framing import Framer, LineFramer, choose_framer, looks_like_json
+from connectors.files.delimited import DelimitedFramer, find_header
+from connectors.files.framing import HEAD_BYTES, Framer, LineFramer, choose_framer, looks_like_json
 from connectors.files.listing import PICKLE_NAME, TABLE_NAME
 from connectors.files.paths import input_name
 from connectors.files.raw import Blocks, unzipped

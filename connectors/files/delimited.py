@@ -13,8 +13,6 @@ from connectors.files.framing import Frame, Framer
 from stream import ConnectorError, FormatError
 from stream.record.codec import parse_json
 
-HEAD_BYTES = 2**16
-
 _DELIMITERS = ",;\t|"
 _LINES_ABOVE_HEADER = 20
 _KNOWN = frozenset(

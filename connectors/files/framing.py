@@ -11,12 +11,13 @@ import numpy as np
 from connectors.decoding import EXCERPT_BYTES
 from stream import Reject
 
+HEAD_BYTES = 2**16  # as much of a file as is looked at to tell its form
+
 # The first line that starts like rows decides. Group 1 is an array, or an object spread over lines
 # as `jq` prints it. A title or a log line such as "[INFO] ..." above them is neither.
 _FIRST_ROW = re.compile(
     rb"(?:\A|[\r\n])[ \t]*+(?:(\[[ \t]*+[{\]\r\n]|\{[ \t]*+[\r\n])|\{[ \t]*+[^\r\n])"
 )
-_HEAD_BYTES = 2**16
 _LF = ord("\n")
 
 _BETWEEN_RECORDS = re.compile(rb"[\s,\xef\xbb\xbf]*")  # `cat` leaves byte-order marks between
@@ -190,9 +191,9 @@ def looks_like_json(head: bytes) -> bool:
 
 def choose_framer(head: bytes, limit: int) -> Framer | None:
     """The framer for input that starts with `head`, or None if more is needed to tell."""
-    if match := _FIRST_ROW.search(head, 0, _HEAD_BYTES):
+    if match := _FIRST_ROW.search(head, 0, HEAD_BYTES):
         return BracketFramer(limit) if match[1] else LineFramer(limit)
-    return None if len(head) < _HEAD_BYTES else LineFramer(limit)
+    return None if len(head) < HEAD_BYTES else LineFramer(limit)
 
 
 def _skip(pattern: re.Pattern[bytes], block: bytes, at: int) -> int:

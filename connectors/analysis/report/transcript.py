@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 import numpy as np
 
-from connectors.analysis.measures import read_message, texts_of, without_arrays
+from connectors.analysis.measures import message_text, texts_of, without_arrays
 from connectors.dumps.names import MODEL_ROLES, PROMPTS, RESPONSES, everyday
 from stream import Experience
 
@@ -120,11 +120,11 @@ def _part(part: Any, kind: Kind, label: str, tools: dict[str, str]) -> Passage:
     if sort in _CALLS:
         return _call(part, tools)
     if sort in _RESULTS:
-        output = _joined(part.get("output", part.get("content")))
+        output = message_text({"content": part.get("output", part.get("content"))})
         return Passage("result", _tool_name(part, tools), output)
     if sort in ("reasoning", "thinking"):
         thought = next(filter(None, map(part.get, ("thinking", "text", "content", "summary"))), "")
-        return Passage("reasoning", "", _joined(thought))
+        return Passage("reasoning", "", message_text({"content": thought}))
     if isinstance(part.get("text"), str):
         return Passage(kind, label, part["text"])
     if medium := next((each for each in _MEDIA if each in sort), None):
@@ -157,10 +157,6 @@ def _arguments(given: Any) -> str:
 def _tool_name(result: dict[str, Any], tools: dict[str, str]) -> str:
     key = result.get("tool_call_id") or result.get("call_id") or result.get("tool_use_id")
     return str(result.get("name") or tools.get(str(key), ""))
-
-
-def _joined(content: Any) -> str:
-    return read_message({"content": content})[1]
 
 
 def _parsed(value: Any) -> Any:
