@@ -24,7 +24,7 @@ def first_row_doubts(
     if row.done and row.info and named.isdisjoint({"reward", "eid", "info"}) and not awaits_scores:
         fix = how_to_map(record, "reward")
         if ways := infer([record], columns, with_texts=False, is_folder=False):
-            likely = {field: rule for field, rule in ways[0].items() if field in ("rows", "reward")}
+            likely = {k: v for k, v in ways[0].columns.items() if k in ("rows", "reward")}
             fix += f"; try {shlex.join(as_flags(likely))}"
         doubts["reward"] = f"it has no `reward`{fix}"
     is_guessed = "batch" in columns and "step" not in columns

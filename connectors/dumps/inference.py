@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from connectors.dumps import names
 from connectors.dumps.description import Record
 from connectors.dumps.formats import DUMPS, recognise
-from connectors.dumps.mapping import Columns, even_splitters, mappings, rewards_of
+from connectors.dumps.mapping import Columns, mappings, rewards_of
 from connectors.dumps.nesting import Nested, unnest
 from connectors.dumps.sample import MOST_CANDIDATES, Sample
 from stream import ConnectorError, FormatError
@@ -22,6 +22,13 @@ _DEPTH = 5
 _MOST_LAYOUTS = 32
 _RECORDS_FOR_SHAPE = 64
 _CHOICES_SHOWN = 8
+
+
+class Way(NamedTuple):
+    """One way to read a file, and the rows that it was inferred from."""
+
+    columns: Columns
+    sample: Sample
 
 
 class AmbiguousError(ConnectorError):
@@ -38,8 +45,7 @@ class AmbiguousError(ConnectorError):
 
 class _Layout(NamedTuple):
     path: str
-    rows: int
-    ways: list[Columns]
+    ways: list[Way]
     has_siblings: bool
     has_own_reply: bool = True
 
@@ -55,43 +61,39 @@ def as_flags(columns: Mapping[str, str]) -> list[str]:
 
 def infer(
     records: Sequence[Record], given: Mapping[str, str], with_texts: bool, is_folder: bool
-) -> list[Columns]:
+) -> list[Way]:
     """What to add to `given`. No way means that none was found, and several are a doubt."""
-    paths = [given["rows"]] if "rows" in given else islice(_paths(records, _DEPTH), _MOST_LAYOUTS)
     layouts = []
-    for path in paths:
-        if not (rows := _rows(records, path)):
+    for path, sample in _samples(records, given.get("rows")):
+        reach, first = {"rows": path} if path and "rows" not in given else {}, sample.rows[0]
+        if DUMPS.keys() & recognise(first.record) or "eid" in first.own:
+            layouts.append(_Layout(path, [Way(reach, sample)], has_siblings=True))
             continue
-        reach = {"rows": path} if path and "rows" not in given else {}
-        if DUMPS.keys() & recognise(rows[0].record) or "eid" in rows[0].own:
-            layouts.append(_Layout(path, len(rows), [reach], has_siblings=True))
-            continue
-        sample = Sample(rows)
-        if _has(rows, given["reward"]) if "reward" in given else rewards_of(sample):
+        rewards = [] if "reward" in given else rewards_of(sample)
+        if rewards or ("reward" in given and _has(sample, given["reward"])):
             replies = [each for each in sample.named(names.RESPONSES, depth=0) if each.holds_text]
             has_own_reply = any(each.is_own for each in replies)
             if replies and not has_own_reply and "rows" not in given:
                 continue  # they are parts of the one response above them
-            ways, has_siblings = mappings(sample, given, with_texts, is_folder)
-            layouts += [
-                _Layout(path, len(rows), [reach | way for way in ways], has_siblings, has_own_reply)
-            ]
-    return [
-        way for layout in _likeliest([each for each in layouts if each.ways]) for way in layout.ways
-    ]
-
-
-def unused_splitters(records: Sequence[Record], way: Mapping[str, str]) -> list[str]:
-    return even_splitters(Sample(_rows(records, way.get("rows", ""))), way)
+            found, has_siblings = mappings(sample, rewards, given, with_texts, is_folder)
+            if ways := [Way(reach | columns, sample) for columns in found]:
+                layouts.append(_Layout(path, ways, has_siblings, has_own_reply))
+    return [way for layout in _likeliest(layouts) for way in layout.ways]
 
 
 def may_hold_a_reward(record: Record) -> bool:
-    paths = islice(_paths([record], _DEPTH), _MOST_LAYOUTS)
-    return any(rewards_of(Sample(rows)) for path in paths if (rows := _rows([record], path)))
+    return any(rewards_of(sample) for _, sample in _samples([record], None))
 
 
-def _has(rows: list[Nested], reward: str) -> bool:
-    for row in rows[:_RECORDS_FOR_SHAPE]:
+def _samples(records: Sequence[Record], given: str | None) -> Iterator[tuple[str, Sample]]:
+    """The rows at the `given` path, or else at each path that may lead to some."""
+    for path in [given] if given else islice(_paths(records, _DEPTH), _MOST_LAYOUTS):
+        if rows := _rows(records, path):
+            yield path, Sample(rows)
+
+
+def _has(sample: Sample, reward: str) -> bool:
+    for row in sample.rows[:_RECORDS_FOR_SHAPE]:
         with suppress(FormatError):
             return not isinstance(select(row.own, "reward", reward)[0], list)
     return False
@@ -99,8 +101,6 @@ def _has(rows: list[Nested], reward: str) -> bool:
 
 def _likeliest(layouts: list[_Layout]) -> list[_Layout]:
     """A record's own reward may be the mean of its rollouts', or the sum of its parts'."""
-    if not layouts:
-        return []
     outer = [each for each in layouts if not each.path]
     grouped = [each for each in layouts if each.path and each.has_siblings]
     named = [each for each in grouped if each.names_rollouts]

@@ -36,7 +36,11 @@ def rewards_of(sample: Sample) -> list[Column]:
 
 
 def mappings(
-    sample: Sample, given: Mapping[str, str], with_texts: bool, is_folder: bool
+    sample: Sample,
+    rewards: list[Column],
+    given: Mapping[str, str],
+    with_texts: bool,
+    is_folder: bool,
 ) -> tuple[list[Columns], bool]:
     """The ways to read it, and whether its rows have siblings. `given` fields are left alone."""
     turn = turn_of(sample)
@@ -45,13 +49,13 @@ def mappings(
         return [], False
     steps, ways = [step] if step else [], []
     groups = Grouping(*steps, *tasks[0])
-    rewards = [] if "reward" in given else rewards_of(sample)
     if rewards and groups.has_siblings and _tier(rewards[0].name) == _WORD_TIER:
         # With so weak a name, a column that siblings always share is rather the task's.
         varied = (len(Grouping(*steps, *tasks[0], each)) > len(groups) for each in rewards)
         if rewards[0].name not in names.TOTALS and not any(varied):
             return [], False
     split = sample.column("split") if is_folder else None  # each may be a file of its own
+    rest = (_texts(sample) if with_texts else {}) | dict(_extras(sample))
     for task in tasks:
         parts = [split, *task] if split and split.is_filled and split not in task else task
         way = {"batch": step.path} if step else {}
@@ -60,7 +64,6 @@ def mappings(
             way["run"] = run.path
         if turn and (run or "run" in given):
             way |= {"step": turn.path, "done": "done"}
-        rest = dict(_texts(sample) if with_texts else ()) | dict(_extras(sample))
         for reward in [{"reward": each.rule} for each in rewards] or [{}]:
             whole = {k: v for k, v in (way | reward | rest).items() if k not in given}
             ways.append(whole | _set_aside(sample, {**whole, **given}))
@@ -99,7 +102,7 @@ def _tier(name: str) -> int:
     return next((tier for tier, known in enumerate(names.REWARDS) if name in known), _WORD_TIER)
 
 
-def _texts(sample: Sample) -> Iterator[tuple[str, str]]:
+def _texts(sample: Sample) -> Columns:
     found = {}
     for field, known in (("prompt_text", names.PROMPTS), ("response_text", names.RESPONSES)):
         longer = [c for c in sample.columns if not c.depth and c.name.split("_")[-1] in known[1:4]]
@@ -113,7 +116,7 @@ def _texts(sample: Sample) -> Iterator[tuple[str, str]]:
     elif not found and (first := prompt_in_list(sample)):
         holder = first[0].path.removesuffix(".0")
         found = {"prompt_text": first[0].rule, "response_text": f"{holder}.-1"}
-    yield from found.items()
+    return found
 
 
 def _extras(sample: Sample) -> Iterator[tuple[str, str]]:

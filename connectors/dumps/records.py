@@ -15,8 +15,8 @@ from connectors.dumps.inference import (
     AmbiguousError,
     infer,
     may_hold_a_reward,
-    unused_splitters,
 )
+from connectors.dumps.mapping import even_splitters
 from connectors.dumps.nesting import KEY, RECORD, Nested, table_rows, unnest
 from connectors.dumps.reader import Reader
 from connectors.files.framing import Frame
@@ -139,17 +139,17 @@ class Records:
         given = reader.columns | ({"rows": reader.rows_path} if reader.rows_path else {})
         records = [record for record in records if not is_score(record)]
         ways = infer(records, given, not reader.keeps_columns, is_folder=reader.root is not None)
-        for way in ways if _STEP_IN_PATH.search(self._label) else ():
+        for way, _ in ways if _STEP_IN_PATH.search(self._label) else ():
             if "task" in way and "batch" not in way | given:
                 way["batch"] = "@step"
         if reader.keeps_columns and len(ways) > 1:
             return  # it is read as it is, with a warning that it has no reward
         if len(ways) > 1:
-            raise AmbiguousError(self._name, ways)
-        if ways and ways[0]:
-            reader.adopt(ways[0], self._name)
-            for name in unused_splitters(records, ways[0] | given)[:1]:
-                fix = f"if those are no siblings, use --map task={ways[0].get('task')}+{name}"
+            raise AmbiguousError(self._name, [way.columns for way in ways])
+        if ways and (columns := ways[0].columns):
+            reader.adopt(columns, self._name)
+            for name in even_splitters(ways[0].sample, columns | given)[:1]:
+                fix = f"if those are no siblings, use --map task={columns.get('task')}+{name}"
                 reader.warn_once(
                     "mixed", f"{self._name}: {name!r:.40} cuts each group into like parts: {fix}"
                 )
