@@ -12,7 +12,7 @@ from connectors.dumps.reader import Reader
 from connectors.files.listing import Listing, is_many
 from connectors.files.paths import file_identity
 from connectors.files.sweep import Sweep
-from stream import Chunk, ConnectorError, ResumableSource, SourceContext
+from stream import Chunk, ConnectorError, ResumableSource, Source, SourceContext
 from stream.events import LazyRows, Record, as_parsed
 
 logger = logging.getLogger("rollstream.files")
@@ -140,6 +140,11 @@ class FileSource(ResumableSource):
     def _held_rows(self) -> Chunk | None:
         entries = self._reader.flush()
         return self._reader.to_chunk(entries) if entries else None
+
+
+def reader_of(source: Source) -> Reader | None:
+    """For an analysis, which asks for outlines and goes by what the files turn out to record."""
+    return source._reader if isinstance(source, FileSource) else None
 
 
 def _after(chunk: Chunk, count: int) -> Chunk | None:

@@ -5,12 +5,13 @@ holds outlines of its rows until it has been quiet for long, and is then filed i
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from connectors.analysis.waste import Summary, Waste, evaluation_step, outline
 from connectors.dumps.outline import Outline
-from stream import Chunk, Experience, FormatError, Ledger, Reject, Score, Settings
+from connectors.dumps.reader import Reader
+from stream import EID, Chunk, FormatError, Ledger, Reject, Score, Settings
 from stream.events import Record
 from stream.ledger import MALFORMED, count_drop
 from stream.processor import PipelineStatistics
@@ -28,8 +29,8 @@ _TELLING_LENGTH = 50  # shorter responses are often equal by chance
 class Census:
     now, due = 0.0, None
 
-    def __init__(self, settings: Settings, has_steps_in_order: Callable[[], bool]) -> None:
-        self._has_steps_in_order = has_steps_in_order
+    def __init__(self, settings: Settings, reader: Reader | None) -> None:
+        self._reader = reader  # of the files, if all the rows come from one source
         self.ledger = Ledger()
         self.first_rejects: dict[str, str] = {}
         self.waste = Waste(settings.group_size)
@@ -62,7 +63,7 @@ class Census:
                     move_to_end(key)
                     self._open_rows += 1
                     continue
-            if reject := self._admit(row, row) if type(row) is Outline else self._check(row):
+            if reject := self._admit(row.eid, row) if type(row) is Outline else self._check(row):
                 count_drop(self.ledger, reject.reason)
                 if reject.reason not in self.first_rejects:
                     number = self.ledger.received + index + 1
@@ -85,10 +86,9 @@ class Census:
             validate(row)
         except FormatError as error:
             return Reject(MALFORMED, detail=str(error))
-        return self._admit(row, outline(row))
+        return self._admit(row.eid, outline(row))
 
-    def _admit(self, row: Experience | Outline, held: Any) -> Reject | None:
-        eid = row.eid
+    def _admit(self, eid: EID, held: Any) -> Reject | None:
         key = eid.batch, eid.task  # most labels are their own key
         if (group := self._open.get(key) or self._open.get(key := group_key(eid))) is None:
             group = self._open[key] = OpenGroup(key, 0.0)
@@ -102,7 +102,7 @@ class Census:
     def _note_step(self, step: Label) -> None:
         if step not in self._known_steps and evaluation_step(step) is None:
             self._known_steps.add(step)
-            if self._has_steps_in_order():
+            if self._reader and self._reader.has_a_file_a_step:  # so earlier steps are over
                 while next(iter(self._open))[0] != step:
                     self._file_quietest()
             self.steps += 1

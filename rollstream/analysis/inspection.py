@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from connectors.analysis.measures import counted, figure, plain, share
+from connectors.files.source import reader_of
 from rollstream.analysis import reading
 from rollstream.analysis.census import Census
 from rollstream.cli import options
@@ -38,8 +39,11 @@ def inspect(
     flags = {"source": source, "map": columns, "format": format, "group_size": group_size}
     job, settings = load(config, flags)
     sources = reading.make_sources(job)
-    reading.ask_for_outlines(sources)
-    census = Census(settings, lambda: reading.has_steps_in_order(sources))
+    readers = list(map(reader_of, sources))
+    only_reader = readers[0] if len(readers) == 1 else None  # several are merged by their rows
+    if only_reader:
+        only_reader.gives_outlines = True
+    census = Census(settings, only_reader)
     ending = reading.read_all(reading.scan(sources, settings, census), sources)
     census.file_all()  # an error or a second signal leaves groups open
 
@@ -50,7 +54,8 @@ def inspect(
         "inferred": {k: v for each in sources for k, v in getattr(each, "inferred", {}).items()},
         **_findings(census),
     }
-    if not (found["truncated"]["rows"] or any(map(reading.records_truncation, sources))):
+    is_recorded = any(each is None or each.records_truncation for each in readers)
+    if not (found["truncated"]["rows"] or is_recorded):
         found["truncated"] = {"groups": None, "rows": None}
     is_size_given = bool(settings.group_size)
     # Advantages that rank equal rewards came from a rule that the rewards do not show.

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from connectors import FileSource
 from rollstream.cli.config import Job
 from rollstream.cli.display import advice, say
 from rollstream.cli.run import require_a_readable_row
@@ -35,22 +34,6 @@ def make_sources(job: Job) -> list[Source]:
 
 def format_of(source: Source) -> str:
     return getattr(source, "format", None) or "rollstream"
-
-
-def ask_for_outlines(sources: list[Source]) -> None:
-    """Several sources are merged by their rows."""
-    if len(sources) == 1 and isinstance(sources[0], FileSource):
-        sources[0]._reader.gives_outlines = True
-
-
-def has_steps_in_order(sources: list[Source]) -> bool:
-    """Whether a step that has been left gets no more rows."""
-    first, *others = sources
-    return not others and isinstance(first, FileSource) and first._reader.has_a_file_a_step
-
-
-def records_truncation(source: Source) -> bool:
-    return not isinstance(source, FileSource) or source._reader.records_truncation
 
 
 def scan(
