@@ -16,6 +16,8 @@ from stream import Experience, FormatError
 from stream.ledger import DUPLICATE
 from stream.record.columns import digest, how_to_map, join_key, parse_number, weighted_sum
 
+REPEATED = "rows again, as it does while it reuses them"  # ends the detail of such a duplicate
+
 # Notes of the review: the step that a row repeats, the size of an evaluation's groups, how many
 # rows the step's first group has lost, and the column that holds the total reward.
 _REPEATS, _EVALUATION, _LOST, _TOTAL = _NOTES = "@repeats", "@evaluation", "@lost", "@total"
@@ -75,10 +77,7 @@ def _evaluation(stretches: list[int], given: int | None, earlier: int | None) ->
 def _skip(record: Record) -> tuple[str, str] | None:
     if _REPEATS not in record:
         return None
-    return (
-        DUPLICATE,
-        f"TRL logged step {record[_REPEATS]}'s rows again, as it does while it reuses them",
-    )
+    return DUPLICATE, f"TRL logged step {record[_REPEATS]}'s {REPEATED}"
 
 
 def _logged_advantage(record: Record) -> str:

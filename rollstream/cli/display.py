@@ -9,6 +9,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from connectors.analysis.measures import counted, plain
+from connectors.dumps.trl import REPEATED
 from stream import Ledger
 from stream.ledger import (
     DUPLICATE,
@@ -98,7 +99,7 @@ def advice(statistics: PipelineStatistics, *, stopped: bool) -> list[str]:
     dropped = dict(ledger.dropped)
     if ledger.scores:
         dropped |= {SCORES + reason: count for reason, count in ledger.scores.dropped.items()}
-    if "same uid" not in first.get(DUPLICATE, ""):  # a format has said why they repeat
+    if first.get(DUPLICATE, "").endswith(REPEATED):  # TRL does that on purpose
         causes[DUPLICATE] = many, "each counts once"
     if stopped:  # the stop itself left groups incomplete
         del causes[INCOMPLETE], causes[UNSCORED]

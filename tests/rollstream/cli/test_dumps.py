@@ -22,6 +22,18 @@ def test_trl_goes_through_its_own_formula_to_parquet_and_back(rollstream, tmp_pa
     assert first["advantage"] == pytest.approx(0.5 / (0.5**0.5 + 1e-4), abs=1e-12)
 
 
+@pytest.mark.parametrize(
+    ("row", "hint"),
+    [
+        ({"prompt": "p", "completion": "c", "a": 1.0, "advantage": 0.0}, "each counts once"),
+        ({"eid": {"task": 0, "suffix": ""}, "reward": 1}, "add --map batch=COLUMN"),
+    ],
+)
+def test_only_trls_repeats_need_no_fix(rollstream, tmp_path, row, hint):
+    samples.write(tmp_path / "twice.jsonl", [row | {"step": step} for step in (1, 2)])
+    assert hint in rollstream("run twice.jsonl").stderr
+
+
 def test_format_is_a_flag_and_a_key(rollstream, tmp_path):
     (tmp_path / "job.toml").write_text('format = "skyrl"')
     assert "'input_prompt'" in rollstream("run rows.jsonl --config job.toml", status=1).stderr
