@@ -12,7 +12,7 @@ size may be known only at the end, so groups are filed by Kind, and judged when 
 """
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from math import isfinite
 from typing import Any, Literal, TypeAlias
@@ -55,6 +55,10 @@ class Kind(msgspec.Struct, frozen=True, gc=False):
         if whole == self.episodes == 1:
             return "single"
         return "flat" if self.is_flat else "mixed"
+
+
+# A kind and, for a flat group at the lowest or highest reward so far, that reward.
+Filing: TypeAlias = tuple[Kind, float | None]
 
 
 class Summary(msgspec.Struct, gc=False):
@@ -124,18 +128,18 @@ class Tally:
         self.rewards = Spread()
         self.counts = Counter[str]()
         self._units: set[Unit] = set()
-        # By kind and, for a flat group at the lowest or highest reward so far, by that reward.
-        self._filed: dict[tuple[Kind, float | None], Counter[str]] = {}
+        self._filed: dict[Filing, Counter[str]] = defaultdict(Counter)
 
-    def add(self, group: Summary) -> None:
+    def add(self, group: Summary) -> Filing:
         before = self.rewards.low, self.rewards.high
         self.rewards.merge(group.rewards)
         ends = self.rewards.low, self.rewards.high
         for kind, level in list(self._filed) if ends != before else ():
             if level is not None and level not in ends:
-                self._under(kind, None).update(self._filed.pop((kind, level)))
+                self._filed[kind, None].update(self._filed.pop((kind, level)))
         kind, reward = group.kind, group.rewards.low
-        totals = self._under(kind, reward if kind.is_flat and reward in ends else None)
+        filing = kind, reward if kind.is_flat and reward in ends else None
+        totals = self._filed[filing]
         totals["groups"] += 1
         totals["rows"] += group.rows
         totals["tokens"] += group.tokens
@@ -148,6 +152,7 @@ class Tally:
             self.counts["invalid_rewards"] += group.invalid_rewards
         if group.has_equal_rewards and not kind.is_flat:
             self.counts["ranked_by_advantage"] += 1
+        return filing
 
     @property
     def unit(self) -> Unit | None:
@@ -160,31 +165,30 @@ class Tally:
             sizes[kind.episodes] += totals["groups"]
         return sizes
 
+    def outcome(self, kind: Kind, reward: float | None, size: int | None) -> str:
+        """As a Kind's, but it tells apart the flat groups at either end of the rewards."""
+        outcome, low, high = kind.outcome(size), self.rewards.low, self.rewards.high
+        if outcome == "flat" and low < high and reward in (low, high):
+            return "flat_low" if reward == low else "flat_high"
+        return outcome
+
     def parts(self, size: int | None) -> dict[str, dict[str, Any]]:
         """The groups, rows and length of each outcome, and of some sums and parts of those."""
         names = "total mixed single flat flat_low flat_high incomplete wasted oversize"
         parts = {name: Counter[str]() for name in names.split()}
-        low, high = self.rewards.low, self.rewards.high
         for (kind, level), totals in self._filed.items():
             outcome = kind.outcome(size)
-            belongs = {
-                "total": True,
-                outcome: True,
-                "wasted": outcome in WASTED,
-                "flat_low": outcome == "flat" and level == low < high,
-                "flat_high": outcome == "flat" and level == high > low,
-                "oversize": kind.episodes > (kind.stated_size or size or 1),
-            }
-            for name in filter(belongs.__getitem__, belongs):
+            for name in {"total", outcome, self.outcome(kind, level, size)}:
                 parts[name].update(totals)
+            if outcome in WASTED:
+                parts["wasted"].update(totals)
+            if kind.episodes > (kind.stated_size or size or 1):
+                parts["oversize"].update(totals)
         unit = self.unit
         return {
             name: {"groups": part["groups"], "rows": part["rows"], "length": unit and part[unit]}
             for name, part in parts.items()
         }
-
-    def _under(self, kind: Kind, level: float | None) -> Counter[str]:
-        return self._filed.get((kind, level)) or self._filed.setdefault((kind, level), Counter())
 
 
 class Waste:
@@ -194,8 +198,9 @@ class Waste:
         self._given_size = given_size
         self._training, self._evaluation = Tally(), Tally()
 
-    def add(self, group: Summary) -> None:
-        (self._training if evaluation_step(group.step) is None else self._evaluation).add(group)
+    def add(self, group: Summary) -> Filing:
+        tally = self._training if evaluation_step(group.step) is None else self._evaluation
+        return tally.add(group)
 
     @property
     def has_training(self) -> bool:

@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 from connectors.analysis.measures import Spread
 from connectors.analysis.report.entry import KEPT, RowFigures
 from connectors.analysis.report.sample import stable_hash
-from connectors.analysis.waste import Kind, Summary, Waste, evaluation_step
+from connectors.analysis.waste import Filing, Kind, Summary, Waste, evaluation_step
 from stream import Experience, StepMetrics
 from stream.metrics.keys import as_number
 from stream.record.eid import Label, canonical
@@ -23,8 +23,7 @@ _STEP_METRICS = ("seen/reward/mean", "lag/kept/mean", "lag/dropped/mean")
 class Step:
     def __init__(self) -> None:
         self.metrics: dict[str, float] = {}
-        # By kind and, for a flat group that may prove to be at an end of the run's range, reward.
-        self.kinds = Counter[tuple[Kind, float | None]]()
+        self.kinds = Counter[Filing]()
         self.rewards: dict[Side, Spread] = defaultdict(Spread)
         self.lengths: dict[tuple[str | None, Side], Spread] = defaultdict(Spread)
         self.lags: dict[Side, Spread] = defaultdict(Spread)
@@ -42,20 +41,14 @@ class Tally:
         # By whether they are an evaluation's, and whether their episodes are correct.
         self.rewards_by_verdict: dict[tuple[bool, bool | None], Spread] = defaultdict(Spread)
         self.recorded = Counter[str]()
-        self._rewards = Spread(), Spread()  # of training and of evaluation
 
     def add_metrics(self, record: StepMetrics) -> None:
         known = {key: record.metrics[key] for key in _STEP_METRICS if key in record.metrics}
         self._step(record.step).metrics = known
 
     def add_group(self, summary: Summary, rows: Sequence[RowFigures]) -> None:
-        self.waste.add(summary)
-        step, kind, reward = self._step(summary.step), summary.kind, summary.rewards.low
-        is_evaluation = evaluation_step(summary.step) is not None
-        so_far = self._rewards[is_evaluation]
-        so_far.merge(summary.rewards)
-        is_at_an_end = kind.is_flat and reward in (so_far.low, so_far.high)
-        step.kinds[kind, reward if is_at_an_end else None] += 1
+        step, is_evaluation = self._step(summary.step), evaluation_step(summary.step) is not None
+        step.kinds[self.waste.add(summary)] += 1
         step.rewards["seen"].merge(summary.rewards)
         self._add_lengths(summary.step, step, rows, "seen")
         for row in rows:
@@ -102,23 +95,18 @@ class Tally:
 
 
 class Outcomes:
-    """Judges groups by the run as it stands, and tells apart the flat ones at either end."""
+    """Judges groups by the run as it stands: those of an evaluation by the evaluations."""
 
     def __init__(self, waste: Waste) -> None:
         tallies = waste.main, waste.evaluation or waste.main
-        self._runs = [(waste.size(tally), tally.rewards) for tally in tallies]
+        self._runs = [(tally, waste.size(tally)) for tally in tallies]
 
     def highest(self, step: Label) -> float:
-        return self._runs[evaluation_step(step) is not None][1].high
+        return self._runs[evaluation_step(step) is not None][0].rewards.high
 
     def of(self, step: Label, kind: Kind, reward: float | None) -> str:
-        size, rewards = self._runs[evaluation_step(step) is not None]
-        outcome = kind.outcome(size)
-        if outcome != "flat" or reward not in (rewards.low, rewards.high):
-            return outcome
-        if rewards.low < rewards.high:
-            return "flat_low" if reward == rewards.low else "flat_high"
-        return outcome
+        tally, size = self._runs[evaluation_step(step) is not None]
+        return tally.outcome(kind, reward, size)
 
 
 def _bin_width(length: int) -> int:
