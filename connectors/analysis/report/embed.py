@@ -5,7 +5,6 @@ Texts are in shards, one group to a line, and a shard is unpacked only when it i
 """
 
 import base64
-import json
 import zlib
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator
@@ -14,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 
 from connectors.analysis.report.entry import Entry
-from connectors.analysis.report.groups import Groups, Texts
+from connectors.analysis.report.groups import Groups, Texts, page_json
 from connectors.analysis.report.series import step_order
 from connectors.analysis.report.tally import Outcomes
 from connectors.analysis.waste import Waste
@@ -39,7 +38,7 @@ def embed(groups: Groups, waste: Waste) -> Embedded:
     by_rank = groups.listed.by_rank()
     entries = sorted(by_rank, key=_order)
     columns = _columns(entries, groups, waste)
-    listing = _pack(_json(columns))
+    listing = _pack(page_json(columns))
     numbers = {entry: number for number, entry in enumerate(entries)}
     parts = defaultdict(list)
     for texts in groups.texts.by_rank():
@@ -125,7 +124,7 @@ def _figures_json(part: Texts) -> bytes:
     try:
         return msgspec.json.encode(part.rows)
     except UnicodeEncodeError:  # a lone surrogate, which only the slower encoder can escape
-        return _json([msgspec.structs.astuple(row) for row in part.rows])
+        return page_json([msgspec.structs.astuple(row) for row in part.rows])
 
 
 def _shards(lines: Iterable[tuple[int, bytes]]) -> Iterator[tuple[list[int], bytes]]:
@@ -139,11 +138,6 @@ def _shards(lines: Iterable[tuple[int, bytes]]) -> Iterator[tuple[list[int], byt
             members, shard = [], bytearray()
     if members:
         yield members, bytes(shard)
-
-
-def _json(value: object) -> bytes:
-    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
-    return text.encode(errors="backslashreplace")
 
 
 def _pack(data: bytes) -> str:

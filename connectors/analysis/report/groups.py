@@ -129,7 +129,7 @@ class Groups:
         summary = summarise(key[0], rows, lost)
         rows, figures = self._in_episodes(rows, first=0)
         self._tally.add_group(summary, figures)
-        is_selected = not self._selection or (key[0], rows[0].eid.task) in self._selection
+        is_selected = (key[0], rows[0].eid.task) in self._selection
         entry = Entry.of(summary, rows, figures, is_selected)
         followed = _Followed(key, entry, stable_hash(key) + (0 if is_selected else HASHES))
         self.listed.add(followed.rank, entry.weight, entry)
@@ -202,11 +202,12 @@ def _encode_texts(rows: Sequence[Experience]) -> bytes:
         [numbers.setdefault(each, len(numbers)) for each in passages_of(row) + extras_of(row)]
         for row in rows
     ]
-    texts = [str(rows[0].eid.task), list(numbers), by_row]
-    # The escape of a lone surrogate is JSON's too.
-    return json.dumps(texts, ensure_ascii=False, separators=(",", ":")).encode(
-        errors="backslashreplace"
-    )
+    return page_json([str(rows[0].eid.task), list(numbers), by_row])
+
+
+def page_json(value: object) -> bytes:
+    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    return text.encode(errors="backslashreplace")  # the escape of a lone surrogate is JSON's too
 
 
 def _key(group: Group) -> GroupKey:

@@ -5,6 +5,7 @@ import hashlib
 import re
 from collections.abc import Sequence
 from importlib.metadata import version
+from importlib.resources import files
 from urllib.parse import urlencode
 
 import jinja2
@@ -59,9 +60,9 @@ def render(
         "pass_rule": pass_rule,
         "pending": ledger.pending,
     }
-    templates = _templates()
-    scripts = [get_plotlyjs(), *(_source(templates, f"{name}.js") for name in _SCRIPTS)]
-    return templates.get_template("page.html").render(
+    folder = files(__package__) / "templates"
+    scripts = [get_plotlyjs(), *((folder / f"{name}.js").read_text("utf-8") for name in _SCRIPTS)]
+    return _page_template().render(
         title=title,
         note=note,
         run=run,
@@ -83,7 +84,7 @@ def render(
     )
 
 
-def _templates() -> jinja2.Environment:
+def _page_template() -> jinja2.Template:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("connectors.analysis.report", "templates"),
         autoescape=True,
@@ -94,12 +95,7 @@ def _templates() -> jinja2.Environment:
     )
     templates.globals |= {"figure": figure, "share": share, "counted": counted}
     templates.globals |= {"in_words": reasons.in_words, "to_groups": _to_groups}
-    return templates
-
-
-def _source(templates: jinja2.Environment, name: str) -> str:
-    assert templates.loader
-    return templates.loader.get_source(templates, name)[0]
+    return templates.get_template("page.html")
 
 
 def _to_groups(**filters: str) -> str:

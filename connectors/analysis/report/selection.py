@@ -22,9 +22,6 @@ class Selection:
             if first > last:
                 raise SettingsError(f"the steps {first}-{last} run backwards: give {last}-{first}")
 
-    def __bool__(self) -> bool:
-        return bool(self._steps or self._tasks)
-
     def __contains__(self, group: tuple[Label, Label]) -> bool:
         step, task = map(canonical, group)
         if self._tasks and not (task in self._tasks or task_id(task) in self._tasks):
