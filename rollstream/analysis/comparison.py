@@ -12,7 +12,7 @@ from connectors.analysis.waste import WASTED
 from rollstream.analysis import reading
 from rollstream.analysis.trial import Trial, Trials
 from rollstream.cli import options
-from rollstream.cli.config import Job, load, read_config
+from rollstream.cli.config import Job, load
 from rollstream.cli.display import console, figures_table, say
 from rollstream.cli.supervise import leave, print_json
 from rollstream.plugins import make_operator
@@ -66,20 +66,16 @@ def compare(
 
 def _load_over(base: Path | None, chain: Path, flags: dict[str, Any]) -> tuple[Job, Settings]:
     """Flags win over the chain's config, and that wins over the base."""
-    if base is None:
-        return _load(chain, flags)
-    base_job, _ = _load(base, {"source": ["-"]})  # alone, so that its faults get its name
-    own = {*read_config(chain), "map"}
-    inherited = {key: value for key, value in read_config(base).items() if key not in own}
-    given = {key: value for key, value in flags.items() if value not in (None, [])}
-    job, settings = _load(chain, inherited | given)
-    job.map = base_job.map | job.map
+    # The base is first loaded alone, so that its faults get its name.
+    columns = _load(base, {"source": ["-"]})[0].map if base else {}
+    job, settings = _load(chain, flags, base)
+    job.map = columns | job.map
     return job, settings
 
 
-def _load(config: Path, flags: dict[str, Any]) -> tuple[Job, Settings]:
+def _load(config: Path, flags: dict[str, Any], base: Path | None = None) -> tuple[Job, Settings]:
     try:
-        return load(config, flags)
+        return load(config, flags, base)
     except SettingsError as error:
         if str(config) in str(error):
             raise

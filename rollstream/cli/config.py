@@ -51,9 +51,11 @@ class Job(msgspec.Struct):
         return [self.op] if isinstance(self.op, str) else self.op
 
 
-def load(config: Path | None, flags: dict[str, Any]) -> tuple[Job, Settings]:
+def load(
+    config: Path | None, flags: dict[str, Any], base: Path | None = None
+) -> tuple[Job, Settings]:
     """`flags` holds None, or nothing in a list, for each flag that was not given."""
-    values = read_config(config) if config else {}
+    values = {k: v for path in (base, config) if path for k, v in _read(path).items()}
     given = {key: value for key, value in flags.items() if value not in (None, [], ())}
     columns = parse_columns(given.pop("map", ()))
     values |= given
@@ -73,7 +75,7 @@ def load(config: Path | None, flags: dict[str, Any]) -> tuple[Job, Settings]:
     return job, Settings(**settings)
 
 
-def read_config(config: Path) -> dict[str, Any]:
+def _read(config: Path) -> dict[str, Any]:
     try:
         table = tomllib.loads(config.read_text(encoding="utf-8-sig"))
     except OSError as error:
