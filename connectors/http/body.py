@@ -63,15 +63,16 @@ def read_body(file: IO[bytes], limit: int) -> bytes:
         raise RefusalError(400, f"the body's gzip data is corrupt: {error}") from None
 
 
-def records_in(body: bytes, most: int = MAX_RECORDS) -> list[tuple[int, bytes]]:
-    """Each with its line, or for MessagePack its number."""
+def records_in(body: bytes, most: int = MAX_RECORDS) -> tuple[list[int], list[bytes]]:
+    """The line of each record, or for MessagePack its number, and the records."""
     is_packed = body and (body[0] in _MAPS or body[0] in _ARRAYS)
-    records = []
-    for record in enumerate(_packed(body), 1) if is_packed else _json(body):
-        records.append(record)
-        if len(records) > most:
+    lines, values = [], []
+    for line, value in enumerate(_packed(body), 1) if is_packed else _json(body):
+        lines.append(line)
+        values.append(value)
+        if len(values) > most:
             raise RefusalError(413, f"the body has over {most:,} records: send it in parts")
-    return records
+    return lines, values
 
 
 def _packed(body: bytes) -> Iterator[bytes]:

@@ -26,14 +26,18 @@ class Cursor:
         earlier = [each for each in spool.segments if each.first <= offset]
         self._enter(earlier[-1] if earlier else spool.segments[0])
 
-    def read_fresh(self) -> list[Recorded]:
-        """The next block, if it can be had without the disk."""
-        if not (block := self._spool.take_fresh()):
-            return []
-        self._enter(block.segment, block.end_byte)
-        self._spool.read_to = self._passed = block.records[-1].offset + 1
-        self._is_after_damage = False
-        return block.records
+    def read_fresh(self, enough: int) -> list[Recorded]:
+        """The next blocks that can be had without the disk, until there are `enough` records."""
+        records: list[Recorded] = []
+        # A position may need all of a chunk, so that must be a small part of the spool.
+        room = self._spool.limit // 256
+        while len(records) < enough and room > 0 and (block := self._spool.take_fresh()):
+            self._enter(block.segment, block.end_byte)
+            self._spool.read_to = self._passed = block.records[-1].offset + 1
+            self._is_after_damage = False
+            records += block.records
+            room -= block.size
+        return records
 
     def read(self) -> tuple[list[Recorded | Reject], list[int]]:
         """The next block, with its offsets. It blocks, and needs `read_to` to be short of `end`."""

@@ -9,6 +9,7 @@ from contextlib import suppress
 
 import uvicorn
 
+from connectors.allocator import reuse_freed_buffers
 from connectors.http.routes import Routes
 from stream import ConnectorError
 
@@ -45,6 +46,7 @@ class Server:
 
     def start(self, routes: Routes) -> None:
         _allow_many_connections()
+        reuse_freed_buffers()
         serve = self._serve(routes)
         self._thread = threading.Thread(
             target=self._loop.run_until_complete, args=[serve], daemon=True

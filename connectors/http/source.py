@@ -34,7 +34,7 @@ from stream import (
 )
 from stream.events import as_parsed
 from stream.protocols import Service, ServingSource
-from stream.record.packed import PackedRow, read_packed
+from stream.record.packed import read_packed
 from stream.record.score import checked_size
 
 logger = logging.getLogger("rollstream.http")
@@ -42,6 +42,7 @@ logger = logging.getLogger("rollstream.http")
 T = TypeVar("T")
 
 _LEAST_BYTES = 2**16
+_BUSY_ROWS_A_SECOND, _LONGEST_GATHER_SECONDS = 1000, 0.1
 _RETRY_SECONDS = 10  # after which a generator that was refused is taken to have gone
 
 
@@ -87,6 +88,7 @@ class HTTPSource(ServingSource, ResumableSource):
         self._server: Server | None = None
         self._writer: threading.Thread | None = None
         self._is_closed = self._has_resumed = False
+        self._gathered_at = 0
         _SOURCES.add(self)
 
     @property
@@ -139,7 +141,7 @@ class HTTPSource(ServingSource, ResumableSource):
         is_caught_up = False
         while True:
             has_ended = spool.has_ended  # first, since the last rows come just before it
-            if fresh := self._cursor.read_fresh():
+            if fresh := self._cursor.read_fresh(self._context.chunk_rows):
                 return self._chunk(fresh, [record.offset for record in fresh])
             if spool.read_to < spool.end:
                 records, offsets = await self._in_thread(self._cursor.read)
@@ -157,6 +159,8 @@ class HTTPSource(ServingSource, ResumableSource):
                 self._context.caught_up()
             with clock.move_on_after(pause) if pause > 0 else nullcontext():
                 await spool.wait(partial(spool.has_news, refused_at))
+            if spool.read_to < spool.end:
+                await self._gather(spool)
 
     async def aclose(self) -> None:
         self.close()
@@ -181,6 +185,14 @@ class HTTPSource(ServingSource, ResumableSource):
         assert self._spool, "the source is not open"
         self._spool.retained = offsets[0], wanted.get(0, [])
 
+    async def _gather(self, spool: Spool) -> None:
+        """Rows cost less in large chunks, which leaves a busy server more time.
+
+        The pause grows while rows come faster than the busy rate, and otherwise dies away.
+        """
+        taken, self._gathered_at = spool.read_to - self._gathered_at, spool.read_to
+        await anyio.sleep(min(taken / _BUSY_ROWS_A_SECOND, _LONGEST_GATHER_SECONDS))
+
     def _chunk(self, records: Sequence[Recorded | Reject], offsets: list[int]) -> Chunk:
         name, limit = str(self._options.spool), self._context.settings.max_record_bytes
         whole = [record for record in records if not isinstance(record, Reject)]
@@ -194,14 +206,13 @@ class HTTPSource(ServingSource, ResumableSource):
         """As the reader will find. A few at a time, since rows are larger than their bytes."""
         causes: dict[int, str] = {}
         settings = self._context.settings
-        if not self._columns and all(
-            type(read_packed([value], settings.max_record_bytes)[0]) is PackedRow
-            for value in values
-        ):
-            return causes
+        limit = settings.max_record_bytes
         for start in range(0, len(values), 256):
-            records = [Recorded(0, 0, 0, None, value, ()) for value in values[start : start + 256]]
-            rows = as_parsed(to_chunk(records, "", self._columns, settings.max_record_bytes))
+            some = values[start : start + 256]
+            if not self._columns and bytes not in map(type, read_packed(some, limit)):
+                continue
+            records = [Recorded(0, 0, 0, None, value, ()) for value in some]
+            rows = as_parsed(to_chunk(records, "", self._columns, limit))
             for index, row in enumerate(rows, start):
                 try:
                     if isinstance(row, Reject):

@@ -10,6 +10,7 @@
 import fcntl
 import logging
 import os
+import sys
 import time
 from bisect import bisect_left
 from collections import deque
@@ -166,9 +167,9 @@ class Spool(Monitor):
         outcomes: list[Outcome] = []
         records: list[Recorded] = []
         try:
-            size = 0
+            size, room = 0, self.limit - self.size
             for values in requests:
-                if self._make_room(size + (more := stored_size(values))):
+                if size + (more := stored_size(values)) <= room or self._make_room(size + more):
                     outcomes.append(first := self.end + len(records))
                     records += [
                         Recorded(0, at, stamp, None, v, ()) for at, v in enumerate(values, first)
@@ -215,6 +216,9 @@ class Spool(Monitor):
             while self._fresh_bytes > _FRESH_BYTES:
                 self._forget_one()
             self._wake()
+        if sys.platform == "linux" and self._fresh_bytes < _FRESH_BYTES * 3 // 4:
+            # The reader keeps up, so the next write may as well have these cached pages.
+            os.posix_fadvise(self._file, 0, 0, os.POSIX_FADV_DONTNEED)
 
     def _forget_one(self) -> Block:
         self._fresh_bytes -= self._fresh[0].size

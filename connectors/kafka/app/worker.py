@@ -7,6 +7,7 @@ from contextlib import suppress
 import anyio
 from anyio.abc import TaskGroup
 
+from connectors.allocator import reuse_freed_buffers
 from connectors.kafka.address import parse_address
 from connectors.kafka.app.app import AppOptions, find_app
 from connectors.kafka.app.context import Context
@@ -32,7 +33,6 @@ _OPEN_SECONDS = 30
 _STOP_SECONDS = 8
 _LAST_LOOK_SECONDS = 3
 _LOOK_EVERY_SECONDS = 5
-_LARGE_BLOCK_BYTES = 31 * 2**20
 
 
 class Worker:
@@ -117,9 +117,7 @@ class Worker:
 
     async def run(self) -> None:
         assert self._context, "the worker is not open"
-        # Once glibc has freed a block this large, it keeps the memory of fetches and batches
-        # for the next ones. Otherwise each costs a page fault for every 4 KiB.
-        bytes(_LARGE_BLOCK_BYTES)
+        reuse_freed_buffers()
         membership = Membership(self._context.app, self._options.session_timeout)
         async with self._context.app.keeping_clients():
             if not (self._stopping or self._is_complete()):

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import threading
 import tracemalloc
+from contextlib import ExitStack
 
 import msgspec
 import numpy as np
@@ -61,6 +62,20 @@ def test_bad_records_are_named_and_counted_while_their_neighbours_go_on(pipeline
     ]
     assert (many["malformed"], len(many["errors"])) == (150, 100)
     assert (served.tasks, served.ledger.dropped) == (["a", "b"], {"malformed": 154})
+
+
+def test_requests_that_come_together_each_hear_of_their_own_bad_records(pipeline):
+    bodies = [b"".join(map(to_msgpack, group(n))) + b"\x80" * (n % 3 == 2) for n in range(30)]
+    head = b"POST /v1/rollouts HTTP/1.0\r\ncontent-length: %d\r\n\r\n"
+    with pipeline() as served, ExitStack() as stack:
+        clients = [stack.enter_context(served.connect()) for _ in bodies]
+        for client, body in zip(clients, bodies, strict=True):
+            client.sendall(head % len(body) + body)
+        answers = [stack.enter_context(client.makefile("rb")).read() for client in clients]
+    errors = [json.loads(answer.partition(b"\r\n\r\n")[2])["errors"] for answer in answers]
+    assert [[error["line"] for error in each] for each in errors] == [[], [], [3]] * 10
+    assert sorted(served.tasks) == list(range(30))
+    assert served.ledger.dropped == {"malformed": 10}
 
 
 def test_scores_join_their_rows(pipeline):
