@@ -42,7 +42,8 @@ logger = logging.getLogger("rollstream.http")
 T = TypeVar("T")
 
 _LEAST_BYTES = 2**16
-_BUSY_ROWS_A_SECOND, _LONGEST_GATHER_SECONDS = 1000, 0.1
+_GATHER_SECONDS_A_ROW, _LONGEST_GATHER_SECONDS = 0.001, 0.1
+_ROOMY_BYTES = 2**30  # a smaller spool might fill while rows gather
 _RETRY_SECONDS = 10  # after which a generator that was refused is taken to have gone
 
 
@@ -88,7 +89,7 @@ class HTTPSource(ServingSource, ResumableSource):
         self._server: Server | None = None
         self._writer: threading.Thread | None = None
         self._is_closed = self._has_resumed = False
-        self._gathered_at = 0
+        self._gathered_to = 0
         _SOURCES.add(self)
 
     @property
@@ -150,6 +151,10 @@ class HTTPSource(ServingSource, ResumableSource):
                 raise spool.failure
             if has_ended:
                 return None
+            # Before it says that it has caught up, or a deadline could pass for rows that wait.
+            if self._gathered_to != spool.read_to and spool.limit >= _ROOMY_BYTES:
+                await self._gather(spool)
+                continue
             clock, refused_at = self._context.clock, spool.refused_at
             pause = 0 if refused_at is None else refused_at + _RETRY_SECONDS - clock.now()
             if pause > 0 and is_caught_up:
@@ -159,8 +164,6 @@ class HTTPSource(ServingSource, ResumableSource):
                 self._context.caught_up()
             with clock.move_on_after(pause) if pause > 0 else nullcontext():
                 await spool.wait(partial(spool.has_news, refused_at))
-            if spool.read_to < spool.end:
-                await self._gather(spool)
 
     async def aclose(self) -> None:
         self.close()
@@ -188,10 +191,10 @@ class HTTPSource(ServingSource, ResumableSource):
     async def _gather(self, spool: Spool) -> None:
         """Rows cost less in large chunks, which leaves a busy server more time.
 
-        The pause grows while rows come faster than the busy rate, and otherwise dies away.
+        The pause is in proportion to the rows since the last, so for a trickle it dies away.
         """
-        taken, self._gathered_at = spool.read_to - self._gathered_at, spool.read_to
-        await anyio.sleep(min(taken / _BUSY_ROWS_A_SECOND, _LONGEST_GATHER_SECONDS))
+        rows, self._gathered_to = spool.read_to - self._gathered_to, spool.read_to
+        await anyio.sleep(min(rows * _GATHER_SECONDS_A_ROW, _LONGEST_GATHER_SECONDS))
 
     def _chunk(self, records: Sequence[Recorded | Reject], offsets: list[int]) -> Chunk:
         name, limit = str(self._options.spool), self._context.settings.max_record_bytes

@@ -218,7 +218,8 @@ class Spool(Monitor):
             self._wake()
         if sys.platform == "linux" and self._fresh_bytes < _FRESH_BYTES * 3 // 4:
             # The reader keeps up, so the next write may as well have these cached pages.
-            os.posix_fadvise(self._file, 0, 0, os.POSIX_FADV_DONTNEED)
+            with suppress(OSError):  # the rows have been taken
+                os.posix_fadvise(self._file, 0, 0, os.POSIX_FADV_DONTNEED)
 
     def _forget_one(self) -> Block:
         self._fresh_bytes -= self._fresh[0].size

@@ -137,9 +137,10 @@ def _measure_groups(figures: Figures, works: list[Work]) -> None:
     if changed := [work for work in works if work.seen is not work.group.rows]:
         seen = [work.seen for work in changed if work.seen]
         measure(figures, seen, map(valid_rewards, seen), sum(w.seen_rows for w in changed), "seen")
-        rows = [work.group.rows for work in changed if work.group.rows]
-        kept = list(map(episodes_of, rows))
-        measure(figures, kept, map(Work.rewards, changed), sum(map(len, rows)), "kept")
+        kept = [work for work in changed if work.group.rows]
+        episodes = [episodes_of(work.group.rows) for work in kept]
+        size = sum(len(work.group.rows) for work in kept)
+        measure(figures, episodes, map(Work.rewards, kept), size, "kept")
 
 
 def _drop_unwritable(work: Work, check: Callable[[Experience], str | None]) -> None:

@@ -53,15 +53,14 @@ def most_bytes(row: Experience, as_json: bool) -> int:
     """At least the size of a wire form, but quicker. Raises FormatError as encoding would."""
     if isinstance(row, PackedRow) and not as_json:
         return 2 * row._checked_size  # its message, and a mask that may have been added
-    named = row._arrays or {}
-    plain = row.eid, list(named), [getattr(row, name) for name in PLAIN_FIELDS]
+    plain = row.eid, list(row._arrays), [getattr(row, name) for name in PLAIN_FIELDS]
     try:
         size = len((_encode_json if as_json else _encode_msgpack)(plain))
     except _UNENCODABLE as error:
         raise FormatError(
             f"it has no {'JSON' if as_json else 'MessagePack'} form: {error}"
         ) from None
-    arrays = [*row._buffers().values(), *named.values()]
+    arrays = [*row._buffers().values(), *row._arrays.values()]
     # A float of two bytes may take 24 in JSON.
     return 1024 + size + sum(512 + each.nbytes * (12 if as_json else 1) for each in arrays)
 
@@ -140,7 +139,7 @@ def _encode(
         None if mask is None else pack_field(mask),
         None if row._advantages is None else pack_field(row._advantages),
         None if row._returns is None else pack_field(row._returns),
-        arrays or None,
+        arrays,
     )
     try:
         return encode(PackedRow(*fields))

@@ -17,12 +17,10 @@ from stream.record.validation import arrays_size, contents_size
 _Natural = Annotated[int, msgspec.Meta(ge=0, le=INT64 - 1)]
 _Positive = Annotated[int, msgspec.Meta(ge=1, le=INT64 - 1)]
 _Label = Annotated[int, msgspec.Meta(ge=-INT64, le=INT64 - 1)] | str
-# Any other metric sends its row to the general reader, so that these need no look.
-_Metric = float | int | bool | Annotated[str, msgspec.Meta(max_length=32)] | None
-_ABSENT: Any = None  # a Raw cannot be optional, and an empty dict would be made for each row
+_ABSENT: Any = None  # a Raw cannot be optional, but it can have a default
 
 # The length of a `bin` header, by its first byte.
-_BIN_HEADER = {0xC4: 2, 0xC5: 3, 0xC6: 5}
+_BIN_HEADER = {(0xC4,): 2, (0xC5,): 3, (0xC6,): 5}
 _first_byte = struct.Struct("B").unpack_from
 _view = msgspec.msgpack.Decoder(memoryview).decode
 
@@ -54,14 +52,14 @@ class PackedRow(Row, msgspec.Struct, omit_defaults=True, forbid_unknown_fields=T
     response_text: str | None = None
     messages: list[Any] | None = None
     tools: list[Any] | None = None
-    metrics: dict[Any, _Metric] = {}
+    metrics: dict[Any, Any] = {}
     info: dict[Any, Any] = {}
     _tokens: Raw = field(name="tokens", default=_ABSENT)
     _logprobs: Raw = field(name="logprobs", default=_ABSENT)
     _action_mask: Raw = field(name="action_mask", default=_ABSENT)
     _advantages: Raw = field(name="advantages", default=_ABSENT)
     _returns: Raw = field(name="returns", default=_ABSENT)
-    _arrays: dict[str, PackedArray] = field(name="arrays", default=_ABSENT)
+    _arrays: dict[str, PackedArray] = field(name="arrays", default={})
 
     def _buffers(self) -> dict[str, Buffer]:
         held = self._tokens, self._logprobs, self._action_mask, self._advantages, self._returns
@@ -80,7 +78,7 @@ class PackedRow(Row, msgspec.Struct, omit_defaults=True, forbid_unknown_fields=T
         row.prompt_length = self.prompt_length
         row.prompt_text, row.response_text = self.prompt_text, self.response_text
         row.messages, row.tools = self.messages, self.tools
-        row.metrics, row.info, row._arrays = self.metrics, self.info, self._arrays or {}
+        row.metrics, row.info, row._arrays = self.metrics, self.info, self._arrays
         row._arrival, row._offset, row._checked_size = self._arrival, self._offset, 0
         row._tokens = _view(self._tokens) if self._tokens else None
         row._logprobs = _view(self._logprobs) if self._logprobs else None
@@ -104,24 +102,21 @@ def read_packed(messages: Iterable[Any], limit: float = math.inf) -> list[Any]:
             continue
         try:
             row = _decode(data)
-            tokens, logprobs = row._tokens, row._logprobs
-            if (tokens is not None and logprobs is not None) and (
-                row._action_mask is None and row._advantages is None and row._returns is None
-            ):
-                whole = len(tokens) - _BIN_HEADER[_first_byte(tokens)[0]]
-                response = len(logprobs) - _BIN_HEADER[_first_byte(logprobs)[0]]
+            tokens, logprobs, size = row._tokens, row._logprobs, 0
+            has_no_others = row._action_mask is row._advantages is row._returns is None
+            if has_no_others and tokens is not None and logprobs is not None:
+                whole = len(tokens) - _BIN_HEADER[_first_byte(tokens)]
+                response = len(logprobs) - _BIN_HEADER[_first_byte(logprobs)]
                 if whole % 4 or whole - response != 4 * row.prompt_length:
                     continue
-                views = whole
-            elif tokens is logprobs is row._action_mask is row._advantages is row._returns:
-                views = 0
-            else:
-                views = arrays_size(row)
+                size = whole + response
+            elif not (has_no_others and tokens is logprobs is None):
+                size = arrays_size(row)
+            contents = contents_size(row)
             if row._arrays:
-                views += sum(array.nbytes for array in row._arrays.values())
-            size = contents_size(row, is_packed=True)
+                contents -= (size := sum(array.nbytes for array in row._arrays.values()))
             # A view of an array keeps the whole message, whose texts are then held twice.
-            row._checked_size = size + len(data) if views else max(size, len(data))
+            row._checked_size = contents + len(data) if size else max(contents, len(data))
         # Older versions of msgspec raise TypeError for a map that is used as a key.
         except (msgspec.DecodeError, ValueError, KeyError, RecursionError, TypeError):
             continue

@@ -53,34 +53,25 @@ def validate(row: Experience) -> int:
     return size + arrays_size(row)
 
 
-def contents_size(row: Any, is_packed: bool = False) -> int:
-    """Check and measure all but the scalars and the array fields, of either kind of row.
-
-    A packed row's metrics and named arrays have been checked by their types.
-    """
+def contents_size(row: Any) -> int:
+    """Check and measure all but the scalars and the array fields, of either kind of row."""
     metrics, info = row.metrics, row.info
     if type(metrics) is type(info) is dict:
         size = _ROW_BYTES + _ENTRY_BYTES * (len(metrics) + len(info))
         if size > _MANY_ENTRIES_BYTES:  # a few names are shared by all rows
             size += _keys_size(metrics) + _keys_size(info)
-        if not is_packed:
-            for value in metrics.values():
-                if type(value) is not float and type(value) not in SCALARS:
-                    size += _value_size(value, 1)
+        for value in metrics.values():
+            if type(value) is not float and type(value) not in SCALARS:
+                size += _value_size(value, 1)
         for value in info.values():
             if type(value) not in SCALARS:
                 size += _value_size(value, 1)
     else:
         size = _ROW_BYTES + dict_size("metrics", metrics) + dict_size("info", info)
-    if not is_packed and (type(row._arrays) is not dict or row._arrays):
+    if type(row._arrays) is not dict or row._arrays:
         size += _named_arrays_size(row)
-    if (
-        row.prompt_text is not None
-        or row.response_text is not None
-        or row.truncate_status is not None
-        or row.messages is not None
-        or row.tools is not None
-    ):
+    has_no_text = row.prompt_text is row.response_text is row.truncate_status is None
+    if not (has_no_text and row.messages is row.tools is None):
         size += _texts_size(row)
     return size
 

@@ -255,6 +255,32 @@ async def test_a_refusal_costs_no_group_its_deadline(spool, monkeypatch):
     assert ((await running).dropped, len(groups)) == ({}, 1)
 
 
+@pytest.mark.asyncio
+async def test_a_row_that_waits_behind_a_burst_still_meets_its_deadline(spool):
+    clock, groups = FakeClock(), []
+    source = HTTPSource("listen://127.0.0.1:0", spool=spool)
+    run = Pipeline(source, [], Settings(group_size=2, deadline=2), out=groups.append, clock=clock)
+    running = asyncio.create_task(run.run())
+    await asyncio.to_thread(until, lambda: source.address)
+    async with httpx.AsyncClient(base_url=source.address, trust_env=False) as http:
+        *burst, last = [to_msgpack(row) for task in range(100) for row in group(task)]
+        await http.post("/v1/rollouts", content=b"".join(burst))
+        await asyncio.to_thread(until, lambda: groups)
+        await http.post("/v1/rollouts", content=last)
+        await clock.advance(3)
+    source.close()
+    assert ((await running).dropped, len(groups)) == ({}, 100)
+
+
+def test_rows_that_are_synced_are_acknowledged_though_the_cache_takes_no_advice(
+    pipeline, monkeypatch
+):
+    monkeypatch.setattr(os, "posix_fadvise", no_space, raising=False)
+    with pipeline() as served:
+        assert served.post(group("a")).status_code == 200
+    assert served.tasks == ["a"]
+
+
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_worker_keeps_neither_the_spool_nor_the_port(pipeline):
     context, port = multiprocessing.get_context("fork"), free_port()
