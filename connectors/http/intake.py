@@ -11,7 +11,6 @@ from functools import partial
 from itertools import islice
 from typing import IO, Any, cast
 
-import msgspec
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive
 
@@ -35,11 +34,7 @@ _BATCH_BYTES = 2**20  # the writer then syncs while the loop reads on
 _STALL_SECONDS = 60
 _MALFORMED_NAMED = 100
 
-
-class _Body(msgspec.Struct, gc=False):
-    lines: list[int]
-    values: list[bytes]
-    causes: dict[int, str] | None = None  # until it has been checked
+_Parsed = tuple[list[bytes], dict[str, Any]]  # the records, and the answer
 
 
 class Intake:
@@ -51,7 +46,7 @@ class Intake:
         self._spool, self._waits, self._why_malformed = spool, waits, why_malformed
         self._limit = min(MAX_BODY_BYTES, spool.limit // 2)
         self._large = asyncio.Semaphore(_LARGE_AT_ONCE)
-        self._unsent: dict[asyncio.Future[Outcome], _Body] = {}
+        self._unsent: dict[asyncio.Future[Outcome], list[bytes]] = {}
         self._unsent_bytes = 0
 
     async def take(self, headers: dict[bytes, bytes], receive: Receive) -> dict[str, Any]:
@@ -65,8 +60,8 @@ class Intake:
             parts.append(part)
             size += len(part)
         start = b"".join(parts)
-        if size <= _SMALL_BYTES and (body := self._split_if_small(start)):
-            return await self._store(body)
+        if size <= _SMALL_BYTES and (parsed := self._parse_if_small(start)):
+            return await self._store(*parsed)
         try:
             with tempfile.SpooledTemporaryFile(_SMALL_BYTES, dir=str(self._spool.folder)) as file:
                 file.write(start)
@@ -75,7 +70,7 @@ class Intake:
                     part, has_more = self._read(await self._wait(receive), file.tell())
                     file.write(part)
                 async with self._large:
-                    return await self._store(await asyncio.to_thread(self._check_file, file))
+                    return await self._store(*await asyncio.to_thread(self._parse_file, file))
         except OSError as error:
             self._spool.disk_failed(error)
             raise disk_refusal(error) from None
@@ -93,54 +88,48 @@ class Intake:
             raise too_large(self._limit)
         return message["body"], message["more_body"]
 
-    def _split_if_small(self, data: bytes) -> _Body | None:
+    def _parse_if_small(self, body: bytes) -> _Parsed | None:
         try:
-            if is_gzip(data):
-                data = read_body(io.BytesIO(data), min(_SMALL_BYTES, self._limit))
-            return _Body(*records_in(data, _FEW_RECORDS))
+            if is_gzip(body):
+                body = read_body(io.BytesIO(body), min(_SMALL_BYTES, self._limit))
+            return self._parse(*records_in(body, _FEW_RECORDS))
         except RefusalError:  # the other way refuses it too, if it must
             return None
 
-    def _check_file(self, file: IO[bytes]) -> _Body:
-        lines, values = records_in(read_body(file, self._limit))
-        return _Body(lines, values, self._why_malformed(values))
+    def _parse_file(self, file: IO[bytes]) -> _Parsed:
+        return self._parse(*records_in(read_body(file, self._limit)))
 
-    async def _store(self, body: _Body) -> dict[str, Any]:
-        if (size := stored_size(body.values)) > self._spool.limit * 3 // 4:
+    def _parse(self, lines: list[int], values: list[bytes]) -> _Parsed:
+        """Before they are stored, so that no record that breaks the reader can reach it."""
+        causes = self._why_malformed(values)
+        named = [
+            {"line": lines[index], "cause": encodable(causes[index])}
+            for index in islice(causes, _MALFORMED_NAMED)
+        ]
+        return values, {"received": len(values), "malformed": len(causes), "errors": named}
+
+    async def _store(self, values: list[bytes], answer: dict[str, Any]) -> dict[str, Any]:
+        if (size := stored_size(values)) > self._spool.limit * 3 // 4:
             raise RefusalError(
                 413, "the body has too many records for this spool: send it in parts"
             )
         loop = asyncio.get_running_loop()
         if not self._unsent:
             loop.call_soon(self._hand_over)
-        self._unsent[outcome := loop.create_future()] = body
+        self._unsent[outcome := loop.create_future()] = values
         self._unsent_bytes += size
         if self._unsent_bytes > _BATCH_BYTES:
             self._hand_over()
         if isinstance(first := await outcome, RefusalError):
             raise RefusalError(first.status, str(first), first.is_passing)
-        causes = self._why_malformed(body.values) if body.causes is None else body.causes
-        named = [
-            {"line": body.lines[index], "cause": encodable(causes[index])}
-            for index in islice(causes, _MALFORMED_NAMED)
-        ]
-        counts = {"received": len(body.values), "malformed": len(causes)}
-        return {**counts, "errors": named, "offset": first}
+        return answer | {"offset": first}
 
     def _hand_over(self) -> None:
         """The requests of one turn of the loop go together, since waking a thread is slow."""
         unsent, self._unsent, self._unsent_bytes = self._unsent, {}, 0
         if unsent:
-            loop = asyncio.get_running_loop()
-            loop.call_soon(self._pass_if_clean, [b for b in unsent.values() if b.causes is None])
-            done = partial(settle_from_thread, loop, list(unsent))
-            self._spool.append(Append([body.values for body in unsent.values()], done))
-
-    def _pass_if_clean(self, bodies: list[_Body]) -> None:
-        """One check for them all, while the disk syncs. If it fails, each gets its own."""
-        if not self._why_malformed([value for body in bodies for value in body.values]):
-            for body in bodies:
-                body.causes = {}
+            done = partial(settle_from_thread, asyncio.get_running_loop(), list(unsent))
+            self._spool.append(Append(list(unsent.values()), done))
 
 
 def _if_ready(receive: Receive) -> Message | None:
