@@ -69,4 +69,8 @@ class Channel(Monitor, Generic[T]):
 
 
 def _first(items: deque[T], count: int) -> list[T]:
-    return list(starmap(items.popleft, repeat((), count)))
+    if count < len(items):
+        return list(starmap(items.popleft, repeat((), count)))
+    taken = list(items)
+    items.clear()
+    return taken

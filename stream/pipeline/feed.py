@@ -29,15 +29,12 @@ class _Lane:
         self.index = index
         self.chunk = _NO_ROWS
         self.cursor = 0
+        self.held = 0
         self.taken = 0
         self.caught_up = False
         self.ended = False
         self.wanted = anyio.Event()
         self.scope = anyio.CancelScope()
-
-    @property
-    def held(self) -> int:
-        return len(self.chunk.rows) - self.cursor
 
     @property
     def time(self) -> float | None:
@@ -61,6 +58,8 @@ class Feed:
         self._lanes = [_Lane(source, index) for index, source in enumerate(sources)]
         self._clock = clock
         self._changed = anyio.Event()
+        # Each chunk needs two, and `anyio.Event` looks for the running backend every time.
+        self._new_event = type(self._changed)
         self._error: Exception | None = None
 
     @property
@@ -110,17 +109,21 @@ class Feed:
         while True:
             if self._error:
                 raise self._error
-            empty = [lane for lane in self._lanes if not lane.held and not lane.ended]
-            for lane in empty:
-                lane.wanted.set()
-            self._changed = anyio.Event()
-            if not all(lane.caught_up for lane in empty):
+            ready, is_reading, is_behind = [], False, False
+            for lane in self._lanes:
+                if lane.held:
+                    ready.append(lane)
+                elif not lane.ended:
+                    lane.wanted.set()
+                    is_reading, is_behind = True, is_behind or not lane.caught_up
+            if ready and not is_behind:
+                return now, _merge(ready)
+            if not is_reading:
+                return now, None
+            self._changed = self._new_event()
+            if is_behind:
                 # Its next row may be the earliest, and time must not run ahead of a backlog.
                 await self._changed.wait()
-            elif self.held:
-                return now, self._merge()
-            elif not empty:
-                return now, None
             else:
                 began = self._clock.now()
                 with self._clock.move_on_after(math.inf if due is None else due - now) as timer:
@@ -139,7 +142,7 @@ class Feed:
                     if chunk is None:
                         break
                     lane.chunk, lane.cursor, lane.caught_up = chunk, 0, False
-                    lane.wanted = anyio.Event()
+                    lane.held, lane.wanted = len(chunk.rows), self._new_event()
                     self._changed.set()
             except Exception as error:
                 self._error = error
@@ -151,23 +154,23 @@ class Feed:
         lane.ended = True
         self._changed.set()
 
-    def _merge(self) -> Chunk:
-        """Take rows until one source runs out. The order never depends on the chunks' sizes."""
-        ready = [lane for lane in self._lanes if lane.held]
-        if len(ready) == 1 and not ready[0].cursor:
-            lane = ready[0]
-            chunk, lane.chunk = lane.chunk, _NO_ROWS
-            lane.taken += len(chunk.rows)
-            return chunk
-        rows, times, places = [], [], []
-        heap = sorted((lane.rank(), lane) for lane in ready)
-        while True:
-            lane = heap[0][1]
-            rows.append(as_parsed(lane.chunk)[lane.cursor])
-            times.append(lane.time)
-            places.append((lane.chunk.place, lane.cursor))
-            lane.cursor += 1
-            lane.taken += 1
-            if not lane.held:
-                return Chunk(LazyRows(rows), times, lambda at: places[at][0](places[at][1]))
-            heapq.heapreplace(heap, (lane.rank(), lane))
+
+def _merge(ready: list[_Lane]) -> Chunk:
+    """Take rows until one source runs out. The order never depends on the chunks' sizes."""
+    if len(ready) == 1 and not (lane := ready[0]).cursor:
+        chunk, lane.chunk = lane.chunk, _NO_ROWS
+        lane.taken, lane.held = lane.taken + lane.held, 0
+        return chunk
+    rows, times, places = [], [], []
+    heap = sorted((lane.rank(), lane) for lane in ready)
+    while True:
+        lane = heap[0][1]
+        rows.append(as_parsed(lane.chunk)[lane.cursor])
+        times.append(lane.time)
+        places.append((lane.chunk.place, lane.cursor))
+        lane.cursor += 1
+        lane.taken += 1
+        lane.held -= 1
+        if not lane.held:
+            return Chunk(LazyRows(rows), times, lambda at: places[at][0](places[at][1]))
+        heapq.heapreplace(heap, (lane.rank(), lane))

@@ -92,8 +92,10 @@ class Window:
     @property
     def due(self) -> float | None:
         """The next time at which something happens even if no row comes, or None."""
-        timers = [time for time in (self._next_deadline(), self._idle_at) if time is not None]
-        return min(timers, default=None)
+        deadline, idle_at = self._next_deadline(), self._idle_at
+        if deadline is None or idle_at is None:
+            return idle_at if deadline is None else deadline
+        return min(deadline, idle_at)
 
     def add(self, chunk: Chunk) -> list[Event]:
         """Take a chunk's rows, which then belong to the window, and return the events."""
@@ -338,7 +340,7 @@ class Window:
                 self._close(group, events, INCOMPLETE, "the step ended", whole_if_unsized=True)
 
     def _advance(self, time: float, events: list[Event]) -> None:
-        if self._now < time < self._calm_until:
+        if self._now <= time < self._calm_until:
             self._now = float(time)
             return
         while (due := self.due) is not None and due <= time:
